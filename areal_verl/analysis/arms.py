@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from areal_verl.analysis.measure import left_out, steps_needed
-from areal_verl.compat.hydra_overlay import split_job_args
+from areal_verl.compat.hydra_overlay import override_key, split_job_args
 from areal_verl.errors import UserError
 from areal_verl.settings import PREFIX, TRAINER_NAME, Review, Split, is_async_ppo, review_job
 from areal_verl.settings.findings import Refused
@@ -27,10 +27,6 @@ class Arm:
     refusal: str | None = None  # Why it cannot run, if that is known beforehand.
 
 
-def _key(override: str) -> str:
-    return override.lstrip("+~").partition("=")[0]
-
-
 def _quoted(text: object) -> str:
     return "'" + str(text).replace("'", "\\'") + "'"
 
@@ -45,7 +41,7 @@ class Arms:
     def __init__(self, job_args: list[str], compose: Callable[[list[str]], DictConfig], *, allow_short: bool) -> None:
         flags, overrides = split_job_args(job_args)
         overrides = [override for override in overrides if override.lstrip("+") != _SELECT_OURS]
-        self._ours = [override for override in overrides if f"{_key(override)}.".startswith(f"{PREFIX}.")]
+        self._ours = [override for override in overrides if f"{override_key(override)}.".startswith(f"{PREFIX}.")]
         self.shared_args = [*flags, *(override for override in overrides if override not in self._ours)]
         self._yaml_has_ours = TRAINER_NAME in Job(compose(self.shared_args)).keys("trainer.v1")
         config = compose([*self.shared_args, _SELECT_OURS, *self._ours])

@@ -157,6 +157,10 @@ def _config_folder(source: str) -> Path:
     raise UserError(f"--config-path: there is no folder {source}")
 
 
+def override_key(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
+
+
 def latest_overrides(overrides: list[str]) -> list[str]:
     """Each key's last override. Hydra takes a config group only once."""
     return list({word.lstrip("+").partition("=")[0]: word for word in overrides}.values())

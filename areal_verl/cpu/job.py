@@ -7,7 +7,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from areal_verl.compat.hydra_overlay import compose_job, split_job_args
+from areal_verl.compat.hydra_overlay import compose_job, override_key, split_job_args
 
 ACTOR, MODEL, ROLLOUT = (f"actor_rollout_ref.{part}" for part in ("actor", "model", "rollout"))
 RAY = "ray_kwargs.ray_init"
@@ -86,7 +86,7 @@ def cpu_overrides(devices: int, job_args: list[str]) -> list[str]:
         values[f"{ACTOR}.use_dynamic_bsz"] = True
     if list(job.trainer.logger) == ["console", "wandb"]:  # verl's default, which asks for a login.
         values["trainer.logger"] = "[console]"
-    own_keys = {override.lstrip("+~").partition("=")[0] for override in split_job_args(job_args)[1]}
+    own_keys = set(map(override_key, split_job_args(job_args)[1]))
     if f"{ROLLOUT}.tensor_model_parallel_size" in own_keys and rollout.tensor_model_parallel_size > 1:
         del values[f"{ROLLOUT}.engine_kwargs.vllm.distributed_executor_backend"]
     return [f"++{key}={value}" for key, value in values.items() if key not in own_keys]
