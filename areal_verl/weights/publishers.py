@@ -94,6 +94,7 @@ class StorePublisher:
             link.spawn(self._supervise(number))
 
     def publish(self, version: int) -> dict[str, Any]:
+        self._latest = None  # The store can then reuse its memory, unless a replica is still fetching it.
         weights = self._trainers.store_weights(version)[0]
 
         async def announce() -> None:
@@ -110,10 +111,11 @@ class StorePublisher:
         behind.set()
         while await behind.wait():
             behind.clear()
-            if weights := self._latest:
-                await asyncio.wait_for(self._deliver_to(replica, weights), limit)
+            await asyncio.wait_for(self._deliver_latest(replica), limit)
 
-    async def _deliver_to(self, replica: "Replica", weights: StoredWeights) -> None:
+    async def _deliver_latest(self, replica: "Replica") -> None:
+        if (weights := self._latest) is None:
+            return
         copies = await asyncio.gather(*(worker.copy_stored.remote(weights) for worker in replica.first_workers))
         await replica.server_handle.swap.remote(weights.version, staged_weights(copies, weights.adapter))
 
