@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -56,12 +57,17 @@ class Benchmarks:
     def _arguments(self, overrides: Iterable[str]) -> list[str]:
         return latest_overrides([*self._job, *overrides])
 
-    def _compare(self, name: str, arms: str, *overrides: str, repeats: int = 1) -> dict[str, ArmSummary]:
+    def _compare(
+        self, name: str, arms: str, *overrides: str, repeats: int = 1, loading: str | None = None
+    ) -> dict[str, ArmSummary]:
+        """``loading`` names a module beside this one, which every process of the runs then imports."""
+        added = {"PYTHONPATH": str(Path(__file__).parent), "VERL_USE_EXTERNAL_MODULES": loading} if loading else {}
         folder = self.out / name
         options = ["--out", str(folder), "--cpu", "2", "--arms", arms, "--repeats", str(repeats), "--allow-short"]
         print(f"Running {name}", file=sys.stderr, flush=True)
         with (self.out / f"{name}.log").open("a") as log:
-            subprocess.run([*COMMAND, "ab", *options, *self._arguments(overrides)], stdout=log, stderr=log, check=True)
+            command = [*COMMAND, "ab", *options, *self._arguments(overrides)]
+            subprocess.run(command, env=os.environ | added, stdout=log, stderr=log, check=True)
         return msgspec.json.decode((folder / "summary.json").read_bytes(), type=Summary).arms
 
     def _ours(self, name: str, *overrides: str) -> ArmSummary:
@@ -115,6 +121,20 @@ class Benchmarks:
             drift = [age for step in events.read_events(run) if isinstance(step, events.Trained) for age in step.drift]
             mean = sum(age.tokens * age.mean_abs_log_w for age in drift) / sum(age.tokens for age in drift)
             print(f"Mean |log w| with kv_cache={name}: {mean:.4f}")
+
+    def waits(self) -> None:
+        """How much of the gain verl's trainers would get from shorter polls and sleeps alone."""
+        stock = self._probe()
+
+        def row(name: str, arm: ArmSummary) -> list[str]:
+            ours, before, after = (1 / one.tokens_per_s for one in (stock[OURS], stock[name], arm))
+            return [name, f"{1 / after:,.0f}", f"{after / ours:.2f}", f"{(before - after) / (before - ours):.0%}"]
+
+        arms = self._compare("waits", "sync,separate_async", loading="short_waits")
+        table(["Arm", "Tokens/s", "Ours over it", "Share of the time saved"], itertools.starmap(row, arms.items()))
+
+    def priority(self) -> None:
+        self._arms_table(self._compare("priority", "separate_async,async_ppo", loading="equal_priority"))
 
     def slow_reward(self) -> None:
         arms = {"instant": self._probe()[OURS], "waits 0.5 s": self._ours("slow-reward", SLOW_REWARD)}
