@@ -159,7 +159,7 @@ class Job:
         later = next(row for row in reversed(rows) if min(set(row["token_versions"]) - {-1}) > 0)
         assert max(log_prob_errors(later, lambda version: model_of(version - 1), **options, **inputs(later))) > 3e-3
 
-    def check_gradient(self, step, megatron=True):
+    def check_gradient(self, step, megatron=True, oldest_version=0):
         """A step of one mini-batch has the gradient of GRPO under decoupled PPO, worked out here from its dump."""
         rows = [row for row in self.rows if row["step"] == step]
         model, total, tokens = saved_versions(self.model, self.run)(step - 1), 0, 0
@@ -170,7 +170,7 @@ class Job:
             advantage = (row["score"] - scores.mean()) / (scores.std() + 1e-6)
             ids, sampled = (
                 torch.tensor(row["prompt_ids"] + row["response_ids"]),
-                torch.tensor(row["token_versions"]) >= 0,
+                torch.tensor(row["token_versions"]) >= oldest_version,
             )
             log_probs = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[-len(sampled) :, 0]
             w = (log_probs.detach() - torch.tensor(row["behavior_log_probs"])).exp()

@@ -9,6 +9,14 @@ class OneLongResponse(SingleTurnAgentLoop):
         return await super().run(sampling_params | {"ignore_eos": endless}, **fields)
 
 
+class OneLongAmongShort(SingleTurnAgentLoop):
+    """The first sample of prompt 0 runs to the limit, while steps go by on responses of a few tokens."""
+
+    async def run(self, sampling_params, **fields):
+        endless = fields["extra_info"]["index"] == 0 and fields["session_id"] == 0
+        return await super().run(sampling_params | ({"ignore_eos": True} if endless else {"max_tokens": 8}), **fields)
+
+
 class OneShortBatch(SingleTurnAgentLoop):
     """The first 32 prompts get two tokens, so their step ends while all others still run to the limit."""
 

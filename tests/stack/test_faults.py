@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from areal_verl import events
-from tests.stack.harness import ACTOR, FSDP, OURS, PARTS
+from tests.stack.harness import ACTOR, FSDP, OURS, PARTS, ROLLOUT
 
 pytestmark = [pytest.mark.stack, pytest.mark.extended]
 
@@ -96,6 +96,23 @@ def test_scenario_17_a_dead_engine_under_a_fixed_group_saves_and_fails_then_othe
     seen = Counter(int(row["input"].split()[3].rstrip(".")) for row in job.rows)
     newest = max(row["prompt_index"] for row in job.rows if row["step"] > step + 2)
     assert seen.keys() >= set(range(newest + 1)), "a prompt was skipped"
+
+
+def test_trainers_stuck_in_a_transfer_end_the_run_and_leave_the_last_checkpoint_whole(job):
+    common = ["data.shuffle=False", "data.max_response_length=32", "trainer.save_freq=2"]
+    job.start(
+        *common,
+        f"{ROLLOUT}.checkpoint_engine.backend=stuck_group",
+        f"{ROLLOUT}.checkpoint_engine.custom_backend_module=tests.stack.fixed_group",
+        f"{OURS}.weight_update=staged",
+        env={"PYTHONPATH": str(PARTS.parents[2])},
+    )
+    job.until(lambda: len(job.events(events.Trained)) == 3)
+    job.titled("EngineCore")[0].kill()
+    assert job.wait() == 1 and not job.processes()
+    assert "Step 3 could not be saved" in job.log and "EngineDeadError" in job.log and saved_step(job) == 2
+    job.train(*common)
+    assert job.times_trained() == dict.fromkeys(range(24), 1)
 
 
 def test_a_resume_with_more_replicas_and_smaller_limits(job):

@@ -119,6 +119,28 @@ def test_megatron_on_two_devices_with_each_objective(job, layout):
 
 
 @pytest.mark.extended
+def test_overdue_tokens_are_masked_out_of_the_gradient_and_the_throughput(job):
+    job.with_loop("OneLongAmongShort").train(
+        *AUDITED,
+        "data.shuffle=False",
+        "data.max_response_length=1500",
+        "trainer.total_training_steps=4",
+        f"{OURS}.max_staleness=1",
+        f"{OURS}.max_age=1",
+        f"{OURS}.overdue=mask",
+        env={"PYTHONPATH": str(PARTS.parents[2])},
+    )
+    assert job.times_trained() == dict.fromkeys(range(16), 1)
+    longest = max(job.rows, key=lambda row: len(row["response_ids"]))
+    assert (longest["step"], longest["token_versions"][0], longest["token_versions"][-1]) == (4, 0, 3)
+    versions = [version for row in job.rows if row["step"] == 4 for version in row["token_versions"]]
+    in_time = sum(version >= 2 for version in versions)
+    assert job.metrics[4]["async/trained_tokens"] == in_time
+    assert job.metrics[4]["async/overdue_share"] == pytest.approx(1 - in_time / len(versions))
+    job.check_gradient(4, oldest_version=2)
+
+
+@pytest.mark.extended
 def test_scenario_6_an_update_with_2048_open_requests(make_job):
     job = make_job(prompts=160).with_loop("OneShortBatch")
     job.train(
