@@ -41,6 +41,8 @@ def cpu_session() -> Iterator[list[str]]:
         environment = cpu_environment(folder)
         os.environ.update(environment)
         os.environ["RAY_enable_worker_prestart"] = os.environ["RAY_prestart_worker_first_driver"] = "0"  # noqa: SIM112
+        # Ray would free old weights up to a second late, when their successors have already taken new memory.
+        os.environ["RAY_free_objects_period_milliseconds"] = "0"  # noqa: SIM112
         sys.path.insert(0, name)
         try:
             gc.disable()  # Imports leave little garbage, and looking for it takes seconds.
