@@ -21,8 +21,7 @@ class AgentLoopRunner(_PlainWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.reward_loop_worker_handles: list[Any]
-        if self.config.reward.reward_model.enable:
-            self.reward_loop_worker_handles = list(map(_with_details, self.reward_loop_worker_handles))
+        self.reward_loop_worker_handles = list(map(_scorer, self.reward_loop_worker_handles))
 
     async def run_agent_loop(self, sampling_params: dict[str, Any], trajectory: dict[str, Any], **fields: Any) -> Any:
         return await super()._run_agent_loop(sampling_params, trajectory, **fields)
@@ -51,11 +50,13 @@ class AgentLoopRunner(_PlainWorker):
         return {"multi_modal_inputs": inputs, "position_ids": positions[0]}
 
 
-def _with_details(worker: Any) -> Any:
-    """verl's agent loop needs ``reward_extra_info``, which its own path for a classifying reward model leaves out."""
+def _scorer(worker: Any) -> Any:
+    """Stands in for a reward worker's handle."""
+    compute_score = worker.compute_score.options(enable_task_events=False)  # Or Ray's head grows with every sample.
 
     async def score(data: DataProto) -> dict[str, Any]:
-        return {"reward_extra_info": {}} | await worker.compute_score.remote(data)
+        # verl's agent loop needs this key, which its own path for a classifying reward model leaves out.
+        return {"reward_extra_info": {}} | await compute_score.remote(data)
 
     return SimpleNamespace(compute_score=SimpleNamespace(remote=score))
 

@@ -16,6 +16,7 @@ from areal_verl.controller import messages
 from areal_verl.errors import RunError
 from areal_verl.rollout.client import Episode, current_episode
 from areal_verl.rollout.outbox import Outbox, StopRequest
+from areal_verl.rollout.peer import unrecorded
 from areal_verl.rollout.stamps import stamp_response
 from areal_verl.trajectory import GREEDY_SCORE, Row, Tokens
 
@@ -43,12 +44,14 @@ class EpisodeWorker(AgentLoopRunner):
         cut_episode_overhead()
         set_prompt_cap(functools.partial(truncate_prompt, self.config.data.truncation))
 
+    @unrecorded
     async def collect(self) -> list[messages.WorkerMessage | StopRequest]:
         return await self._outbox.collect()
 
     async def request_stop(self) -> None:
         self._outbox.post(StopRequest())
 
+    @unrecorded
     async def receive(self, commands: list[messages.WorkerCommand]) -> None:
         for command in commands:
             if isinstance(command, messages.Answer):

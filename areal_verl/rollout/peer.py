@@ -4,6 +4,11 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+import ray
+
+# For an actor's `collect` and `receive`. Ray's head would otherwise keep a record of each of these endless calls.
+unrecorded = ray.method(enable_task_events=False)
+
 
 class Peer:
     """Ray may reorder calls to an async actor. So one call is open in each direction, and what queues goes as one."""

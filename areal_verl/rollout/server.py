@@ -13,6 +13,7 @@ from vllm.sampling_params import RequestOutputKind
 from areal_verl.compat import vllm_engine
 from areal_verl.controller import messages
 from areal_verl.rollout.outbox import Outbox
+from areal_verl.rollout.peer import unrecorded
 from areal_verl.trajectory import NO_TOKENS, NO_VERSION, Tokens
 
 # A request can be on its way into the engine when it is aborted. Then the abort is repeated after this long.
@@ -57,9 +58,11 @@ class InterruptibleServer(vLLMHttpServer):
         vllm_engine.salt_prompts(self.engine, lambda: f"version-{self._version}")
         vllm_engine.on_death(self.engine, lambda: self._outbox.fail(self.engine.dead_error))
 
+    @unrecorded
     async def collect(self) -> list[messages.ReplicaMessage]:
         return await self._outbox.collect()
 
+    @unrecorded
     async def receive(self, commands: list[messages.ReplicaCommand]) -> None:
         for command in commands:
             if isinstance(command, messages.Report):
