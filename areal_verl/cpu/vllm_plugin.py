@@ -12,6 +12,7 @@ _ENGINE_NICENESS = 10
 def install() -> None:
     import torch
     from vllm.model_executor.layers import utils
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
 
     if multiprocessing.current_process().name.startswith("EngineCore"):
         os.nice(_ENGINE_NICENESS)
@@ -22,6 +23,8 @@ def install() -> None:
         layer.cpu_linear = torch.nn.functional.linear
 
     utils.dispatch_cpu_unquantized_gemm = keep_plain_weight
+    # The warm-up runs a full batch so that it gets compiled. Nothing is compiled here, and it can take half a minute.
+    CPUModelRunner.warming_up_model = lambda runner: None
     _adapt_experts()
 
 
