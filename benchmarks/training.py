@@ -100,7 +100,7 @@ class Benchmarks:
         self._arms_table(self._probe())
 
     def large(self) -> None:
-        batch = ["data.train_batch_size=32", f"{ACTOR}.ppo_mini_batch_size=16", f"{PREFIX}.max_staleness=1"]
+        batch = ["data.train_batch_size=32", f"{ACTOR}.ppo_mini_batch_size=16"]
         self._arms_table(self._compare("large", self._arms, *batch))
 
     def pause(self) -> None:
