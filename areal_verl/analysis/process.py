@@ -67,6 +67,8 @@ def run_logged(command: list[str], log: Path, *, lock_fd: int, on_poll: Callable
             stderr=subprocess.STDOUT,
             start_new_session=True,
             pass_fds=[lock_fd],
+            # A background shell ignores SIGINT. An arm that inherited that would miss our request to stop.
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
     tree = _Tree(child.pid)
     peak, next_reading = 0, 0.0

@@ -64,10 +64,12 @@ def test_a_refused_arm_does_not_stop_the_others(bench):
     assert [call["run"] for call in bench.calls] == ["sync/1", "separate_async/1"]
 
 
-def test_a_stop_leaves_no_process_and_the_comparison_goes_on(bench, capsys):
+@pytest.mark.parametrize("on_sigint", [signal.SIG_DFL, signal.SIG_IGN], ids=["foreground", "background"])
+def test_a_stop_leaves_no_process_and_the_comparison_goes_on(bench, capsys, on_sigint):
     code = f"from areal_verl import cli, commands; import areal_verl.commands.ab; commands.ab._TRAIN = {bench.train!r}"
     command = [sys.executable, "-c", f"{code}; raise SystemExit(cli.main())", *bench.arguments()]
-    with subprocess.Popen(command, env=os.environ | {"HANG": "separate_async"}) as running:
+    hang = os.environ | {"HANG": "separate_async"}
+    with subprocess.Popen(command, env=hang, preexec_fn=lambda: signal.signal(signal.SIGINT, on_sigint)) as running:
         while not (bench.folder / "pids").exists():
             assert running.poll() is None
             time.sleep(0.05)
@@ -76,6 +78,7 @@ def test_a_stop_leaves_no_process_and_the_comparison_goes_on(bench, capsys):
         assert "still running" in capsys.readouterr().err
         running.send_signal(signal.SIGTERM)
     assert running.returncode == 130
+    assert "KeyboardInterrupt" in (bench.out / "separate_async" / "1" / "train.log").read_text()
     assert all(left.status() == psutil.STATUS_ZOMBIE for left in psutil.wait_procs(started, timeout=2)[1])
 
     assert bench() == 0
