@@ -15,8 +15,8 @@ BY_HAND = {
     "separate": [f"{PREFIX}.rollout_devices=1"],
     "lending": [f"{PREFIX}.rollout_devices=1", f"{PREFIX}.lend=true"],
 }
-# A restart takes as long as ten steps here. In a run of the usual length, no move would pay.
-_ADAPTIVE_STEPS = 150
+# In a run of the usual length, no move would pay for its restart. These steps take about four minutes.
+_ADAPTIVE_STEPS = dict.fromkeys(WORKLOADS, 150) | dict.fromkeys(("heavy-update", "filtered", "agent"), 80)
 
 
 class OnWorkloads:
@@ -37,7 +37,7 @@ class OnWorkloads:
         return {mode: arms[mode] for mode in VERL_MODES}
 
     def _adaptive(self, workload: str) -> ArmSummary:
-        job = [f"{PREFIX}.rollout_devices=adaptive", f"trainer.total_training_steps={_ADAPTIVE_STEPS}"]
+        job = [f"{PREFIX}.rollout_devices=adaptive", f"trainer.total_training_steps={_ADAPTIVE_STEPS[workload]}"]
         return self._runs.ours(f"{workload}-adaptive", *self._job(workload), *job, repeats=self._repeats_of(workload))
 
     def _by_hand(self, workload: str, placement: str) -> ArmSummary:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -13,12 +14,12 @@ import psutil
 from areal_verl import events
 from areal_verl.analysis.compare.summary import ArmSummary
 from areal_verl.analysis.history import History
-from areal_verl.analysis.measure import read_steps
 from areal_verl.analysis.verdict import judge
 from areal_verl.cpu.workload import write_model
 from areal_verl.settings import PREFIX
 from areal_verl.settings.job import ACTOR, MODEL, ROLLOUT
 from benchmarks.against_verl import OnWorkloads
+from benchmarks.cpu_shares import MODEL_WORK, OTHER_WORK, cpu_seconds
 from benchmarks.runs import COMMAND, OURS, Runs, speed, table
 from benchmarks.workloads import WORKLOADS
 
@@ -114,24 +115,45 @@ class OnProbe:
         rows = [(window, *cells(window, "auto"), *cells(window, "null")) for window in (0, 1, 2, 4, 8)]
         table(["max_staleness", "Tokens/s at auto", "Token age", "Tokens/s at null", "Token age"], rows)
 
-    def memory(self) -> None:
-        run, steps = self._runs.out / "memory", 300
+    def _watch(self, name: str, steps: Sequence[int], *overrides: str) -> Iterator[psutil.Process]:
+        """Starts a run, and yields its driver as each of these steps ends."""
+        run = self._runs.out / name
         shutil.rmtree(run, ignore_errors=True)
         run.mkdir()
-        job = ["trainer=async_ppo", "data.max_response_length=32", f"trainer.default_local_dir={run}"]
-        arguments = self._runs.arguments([*job, f"trainer.total_training_steps={steps + 10}"])
-        sizes = {}
+        job = ["trainer=async_ppo", f"trainer.default_local_dir={run}", *overrides]
+        arguments = self._runs.arguments([*job, f"trainer.total_training_steps={steps[-1] + 6}"])
         with (run / "train.log").open("w") as log:
             driver = psutil.Popen([*COMMAND, "train", "--cpu", "2", *arguments], stdout=log, stderr=log)
-        for step in range(50, steps + 1, 50):
-            while len(read_steps(run)) < step:
+        metrics = run / events.METRICS_FILE
+        for step in steps:
+            while not metrics.exists() or metrics.read_bytes().count(b'"timing_s/step"') < step:
                 if driver.poll() is not None:
                     sys.exit(f"The run ended early; see {log.name}")
-                time.sleep(1)
-            alive = (one for one in (driver, *driver.children(True)) if one.status() != psutil.STATUS_ZOMBIE)
-            sizes[f"Step {step}"] = f"{sum(one.memory_full_info().pss for one in alive) / 1e9:.2f} GB"
+                time.sleep(0.2)
+            yield driver
         driver.wait()
-        table(list(sizes), [list(sizes.values())])
+
+    def memory(self) -> None:
+        def size(driver: psutil.Process) -> str:
+            alive = (one for one in (driver, *driver.children(True)) if one.status() != psutil.STATUS_ZOMBIE)
+            return f"{sum(one.memory_full_info().pss for one in alive) / 1e9:.2f} GB"
+
+        steps = range(50, 301, 50)
+        sizes = list(map(size, self._watch("memory", steps, "data.max_response_length=32")))
+        table([f"Step {step}" for step in steps], [sizes])
+
+    def overhead(self) -> None:
+        """Where the probe's CPU time goes, in the steps that ``ab`` would measure."""
+        first, last = 12, 52
+        readings = [(time.monotonic(), cpu_seconds(driver)) for driver in self._watch("overhead", [first, last])]
+        (start, before), (end, after) = readings
+        used = [after[kind] - before[kind] for kind in (*MODEL_WORK, *OTHER_WORK)]
+        used.append(sum(used[len(MODEL_WORK) :]))
+        rows = [
+            ["% of one core", *(f"{100 * seconds / (end - start):.1f}" for seconds in used)],
+            ["ms per step", *(f"{1000 * seconds / (last - first):.0f}" for seconds in used)],
+        ]
+        table(["", *MODEL_WORK, *OTHER_WORK, "All but the first two"], rows)
 
     def verdicts(self) -> None:
         """Runs that are made to have one limit each, and the planner's check."""
