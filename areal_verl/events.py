@@ -158,6 +158,7 @@ class Swapped(Event):
     paused_s: float
     drained_s: float  # Before the pause, with interrupt=false: how long it took no new request.
     interrupted: int
+    kv_cache_tokens: int | None = None  # What its KV cache holds, if vLLM says so.
 
 
 class Slept(Event):

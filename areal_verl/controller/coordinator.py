@@ -18,7 +18,8 @@ class Coordinator:
         if isinstance(message, messages.Closed):
             self.fleet.on_closed(replica)
         elif isinstance(message, messages.Serving):
-            self.fleet.on_serving(replica, message.version, message.paused_s, message.drained_s, message.interrupted)
+            swap = message.version, message.paused_s, message.drained_s, message.interrupted
+            self.fleet.on_serving(replica, *swap, message.kv_cache_tokens)
         else:
             self.controller.on_replica(replica, message)
 

@@ -136,6 +136,7 @@ class Serving:
     paused_s: float = 0.0
     drained_s: float = 0.0
     interrupted: int = 0
+    kv_cache_tokens: int | None = None
 
 
 WorkerCommand = Start | Cancel | Answer

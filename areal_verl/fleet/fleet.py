@@ -126,7 +126,15 @@ class Fleet:
         if not member.shared:
             self._roster.close_replica(number, opens_soon=True)
 
-    def on_serving(self, number: int, version: int, paused_s: float, drained_s: float, interrupted: int) -> None:
+    def on_serving(
+        self,
+        number: int,
+        version: int,
+        paused_s: float,
+        drained_s: float,
+        interrupted: int,
+        kv_cache_tokens: int | None = None,
+    ) -> None:
         member, now = self.members[number], self._machinery.now()
         if member.shared:  # The server counts the whole sleep as a pause. Only the waking is a cost.
             paused_s, drained_s, interrupted = now - member.ordered_at, 0.0, 0
@@ -136,7 +144,7 @@ class Fleet:
         member.serve(version)
         self._roster.open_replica(number, version, self.layout.slots)
         self.counts.update(swaps=1, interrupted=interrupted, paused_us=round(paused_s * 1e6))
-        self._machinery.log(events.Swapped(now, number, version, paused_s, drained_s, interrupted))
+        self._machinery.log(events.Swapped(now, number, version, paused_s, drained_s, interrupted, kv_cache_tokens))
 
     def on_asleep(self, number: int, handed_back: int) -> None:
         member, now = self.members[number], self._machinery.now()

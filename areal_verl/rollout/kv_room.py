@@ -25,7 +25,7 @@ class KvRoom:
 
     def __init__(self, capacity: float) -> None:
         self.slots: int | None = None  # None until a request is refused.
-        self._capacity = capacity
+        self.capacity = capacity
         self._prompts: list[bytes] = []  # Sorted, so those that share most with a prompt are its neighbours.
         self._by_ticket: dict[int, bytes] = {}
         self._prompt_tokens = 0
@@ -37,7 +37,7 @@ class KvRoom:
             return False  # Also one that would fit, which must not overtake the one that did not.
         prompt = prompt_ids.tobytes()
         needed = self._own_tokens(prompt)
-        if self._prompts and self._prompt_tokens + generated_tokens + needed > self._capacity:
+        if self._prompts and self._prompt_tokens + generated_tokens + needed > self.capacity:
             self.slots, self._refused_tokens = len(self._prompts), needed
             return False
         bisect.insort(self._prompts, prompt)
@@ -55,7 +55,7 @@ class KvRoom:
         held, used = len(self._prompts), self._prompt_tokens + generated_tokens
         if not held:
             self.slots = None
-        elif (free := self._capacity - used) < self._refused_tokens:
+        elif (free := self.capacity - used) < self._refused_tokens:
             self.slots = held
         else:
             self.slots = held + math.ceil(free * held / max(used, 1))

@@ -52,6 +52,7 @@ class MadeUpRun:
     batch: int = 16
     replicas: int = 4
     slots: int = 256
+    kv_tokens: int | None = None
     max_staleness: int = 2
     max_age: object = "auto"
     mean_length: float = 60
@@ -121,15 +122,32 @@ class MadeUpRun:
             self.queue += self.groups[group][1]
             self.log.write(events.Admitted(self.now, group, self.version, 0, 1000 + group, self.prompt))
 
+    def fitting(self, samples):
+        """Those that came first, as far as the KV cache holds them. vLLM preempts the others."""
+        if self.kv_tokens is None:
+            return list(samples)
+        used, groups = 0, set()
+        for count, sample in enumerate(samples):
+            used += sample.done + 20 * (sample.group not in groups)
+            groups.add(sample.group)
+            if count and used > self.kv_tokens:
+                return samples[:count]
+        return list(samples)
+
+    def has_room(self, replica):
+        held = self.held[replica]
+        return len(held) < self.slots and len(self.fitting([*held, self.queue[0]])) > len(held)
+
     def react(self):
-        while self.queue and (roomy := [r for r in self.open_replicas() if len(self.held[r]) < self.slots]):
+        while self.queue and (roomy := [r for r in self.open_replicas() if self.has_room(r)]):
             sample = self.queue.popleft()
             sample.started, sample.replica = sample.started or self.now, min(roomy, key=lambda r: len(self.held[r]))
             self.held[sample.replica].append(sample)
         for replica, held in enumerate(self.held):
             if held and replica not in self.decoding and self.generates(replica):
                 self.decoding.add(replica)
-                self.after(0.004 + 0.0002 * len(held), self.decode, replica, list(held))
+                running = self.fitting(held)
+                self.after(0.004 + 0.0002 * len(running), self.decode, replica, running)
         if not self.training and (batch := self.schedule.take_batch()):
             self.ended -= set(batch)
             self.schedule.note_wait(self.now - self.waits.total(), self.now)
@@ -190,6 +208,7 @@ class MadeUpRun:
     def swap(self, version):
         self.version = version
         for replica in self.swapping_replicas():
-            self.log.write(events.Swapped(self.now, replica, version, self.pause_s, 0.0, len(self.held[replica])))
+            swap = version, self.pause_s, 0.0, len(self.held[replica])
+            self.log.write(events.Swapped(self.now, replica, *swap, self.kv_tokens))
         self.schedule.publish(version)
         self.admit()

@@ -62,6 +62,31 @@ def test_one_run_predicts_another(plan, tmp_path, changes, flags):
     assert predicted["token_age"] == pytest.approx(age, abs=0.3)
 
 
+@pytest.mark.parametrize(
+    ("measured_with", "changes", "flags"),
+    [
+        ({"kv_tokens": 500}, {}, []),
+        ({"kv_tokens": 500, "replicas": 7}, {"replicas": 4}, []),
+        ({"kv_tokens": 500}, {"replicas": 7}, []),
+        ({"kv_tokens": 1500, "mean_length": 30}, {"mean_length": 120}, ["--length-scale", "4"]),
+    ],
+    ids=["the same", "fewer replicas", "more replicas", "responses that outgrow it"],
+)
+def test_the_kv_cache_limits_the_predicted_load(plan, tmp_path, measured_with, changes, flags):
+    quick_trainer = {"train_token_s": 4e-5, "max_staleness": 4}
+    MadeUpRun(**quick_trainer | measured_with).write(tmp_path / "measured")
+    other = quick_trainer | measured_with | changes | {"steps": 60, "seed": 1}
+    actual, unlimited = (
+        MadeUpRun(**other | change).write(tmp_path / name) for name, change in (("a", {}), ("b", {"kv_tokens": None}))
+    )
+    assert unlimited > 1.3 * actual
+
+    planned = plan("--devices", "8", "--staleness", "4", *flags, source=tmp_path / "measured")
+
+    (predicted,) = (one for one in planned["predictions"] if one["rollout_devices"] == other.get("replicas", 4))
+    assert predicted["tokens_per_s"] == pytest.approx(actual, rel=0.1)
+
+
 @pytest.mark.parametrize("mean_length", [30, 200])
 def test_a_run_in_each_placement_predicts_the_others(plan, tmp_path, mean_length):
     placements = {"shared": {"replicas": 0}, "separate": {"replicas": 4}, "lending": {"replicas": 4, "lend": True}}

@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from areal_verl import events
 from areal_verl.analysis.history import History, generated_tokens
+from areal_verl.analysis.plan.kv_cache import KvCache
 from areal_verl.errors import UserError
 
 Array = NDArray[np.float64]
 
 _FITTED_SAMPLES = 20_000
+_FULL_SHARE = 0.1  # Of the time. A KV cache that was full for less does not disturb the fit.
 
 
 class _Request(NamedTuple):
@@ -30,7 +32,9 @@ class Load:
     The replicas that generate in a piece are taken to share its requests evenly. Times count from the attempt's start.
     """
 
-    def __init__(self, history: History, run: events.Run, replicas: range, requests: list[_Request]) -> None:
+    def __init__(
+        self, history: History, run: events.Run, replicas: range, requests: list[_Request], cache: KvCache
+    ) -> None:
         stride = -(-len(requests) // _FITTED_SAMPLES)
         start, end, tokens, prompt, engine_s, is_new = np.array(requests[::stride], dtype=float).T
         start, end = start - run.time, end - run.time
@@ -51,6 +55,10 @@ class Load:
         context = np.maximum(offset + self._covered(start, end, growth) * (self.times[1:] + self.times[:-1]) / 2, 0)
         # What a sleeper has handed back waits in a queue until another replica has room.
         self._served_share = np.minimum(run.replica_slots * generating / np.maximum(held, 1e-9), 1.0)
+        usual_context = float(np.average(prompt + tokens / 2, weights=tokens))
+        is_full = self._limit_to_cache(cache, held, context, np.maximum(generating, 1), usual_context)
+        context[is_full] = held[is_full] * usual_context
+        self.cache_was_full = self.running_s[is_full].sum() > _FULL_SHARE * self.running_s.sum()
         per_replica = self._served_share / np.maximum(generating, 1)
         self.requests, self.context = held * per_replica, context * per_replica
         self.most_requests = min(float(held.max()) / len(replicas), run.replica_slots)
@@ -75,6 +83,19 @@ class Load:
         self.first, self.last = self.first[whole], self.last[whole]
         self.tokens, self._presence = tokens[whole], presence[whole]
         self.seconds = available_s[whole] * self._presence
+
+    def _limit_to_cache(
+        self, cache: KvCache, held: Array, context: Array, replicas: Array, usual_context: float
+    ) -> NDArray[np.bool_]:
+        """Returns the pieces in which the KV cache was full.
+
+        The log does not say which requests vLLM preempted. So a full cache counts as slots for requests with the
+        ``usual_context``, which is that of the mean token.
+        """
+        slots = max(cache.capacity / max(cache.used(1.0, usual_context), 1.0), 1.0) * replicas
+        is_full = (cache.used(held, context) > cache.capacity * replicas) & (held * self._served_share > slots)
+        self._served_share[is_full] = slots[is_full] / held[is_full]
+        return is_full
 
     def _covered(self, start: Array, end: Array, amount: Array | float) -> Array:
         change = np.zeros(len(self.times))
@@ -105,7 +126,7 @@ def _stops(history: History, run: events.Run, replica: int) -> list[tuple[float,
     return [(start, end, True) for end, start in first_sleep.items()]
 
 
-def replica_loads(history: History, run: events.Run) -> list[Load]:
+def replica_loads(history: History, run: events.Run, cache: KvCache) -> list[Load]:
     """Of one attempt. A load is one replica's, or that of all if some sleep, since requests then change replicas."""
     next_attempt = min((other.time for other in history.attempts if other.time > run.time), default=math.inf)
     requests: dict[range, list[_Request]] = {}
@@ -123,7 +144,7 @@ def replica_loads(history: History, run: events.Run) -> list[Load]:
     loads: list[Load] = []
     for replicas in sorted(requests, key=min):
         if sum(len(load.tokens) for load in loads) < _FITTED_SAMPLES:
-            loads.append(Load(history, run, replicas, requests[replicas]))
+            loads.append(Load(history, run, replicas, requests[replicas], cache))
     if not any(len(load.tokens) for load in loads):
         raise UserError(f"the run in {history.folder} has no response that was generated from start to end.")
     return loads

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from statistics import fmean
 
 import msgspec
@@ -176,12 +177,15 @@ def _nothing_fits(history: History, devices: int) -> str:
 def _assumptions(history: History, profile: Profile) -> list[str]:
     replica, trainer, delays, savings = profile.replica, profile.trainer, profile.delays, profile.savings
     mean_length = fmean(length for group in profile.groups for length in group.lengths)
+    cache = f"each one's KV cache holds {profile.kv_cache.capacity:,.0f} tokens, as in the run"
+    if math.isinf(profile.kv_cache.capacity):
+        cache = "never run out of KV cache, since the log does not give its size"
     lines = [
         f"Groups are drawn from {len(profile.groups):,} of the run's, with {mean_length:,.0f} tokens per response. "
         "Their rewards and tools take as long as they did.",
         f"A replica's decoding step takes {replica.base_s * 1e3:.3g} ms, plus {replica.per_request_s * 1e3:.3g} ms per "
         f"request and {replica.per_context_token_s * 1e6:.3g} ms per 1,000 tokens of context. This was fitted at up to "
-        f"{replica.most_requests:.0f} requests. Replicas share the load evenly, and never run out of KV cache.",
+        f"{replica.most_requests:.0f} requests. Replicas share the load evenly, and {cache}.",
         f"A step computes for {trainer.fixed_s:.2f} s plus a time for its tokens. Both divide perfectly among the "
         "trainer's devices, and a step keeps its number of mini-batches. Splits that the run's memory estimate ruled "
         "out are left out.",

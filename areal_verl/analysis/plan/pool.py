@@ -5,6 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from areal_verl.analysis.plan.kv_cache import KvCache
 from areal_verl.analysis.plan.speed import ReplicaSpeed
 from areal_verl.analysis.plan.work import Work
 
@@ -28,8 +29,8 @@ class Pool:
     those tokens, so a request ends at a reading that is known when it starts. It stands still during ``pauses``.
     """
 
-    def __init__(self, speed: ReplicaSpeed, replicas: float, slots: int) -> None:
-        self._speed, self.replicas, self.slots = speed, replicas, slots * replicas
+    def __init__(self, speed: ReplicaSpeed, replicas: float, slots: int, cache: KvCache) -> None:
+        self._speed, self.replicas, self._slots, self._cache = speed, replicas, slots * replicas, cache
         self.accepts = False
         self.pauses = self.version = self.load = 0
         self.generated = self.load_sum = 0.0  # Tokens, and the load per replica that each of them met.
@@ -42,6 +43,11 @@ class Pool:
     @property
     def context_tokens(self) -> float:
         return max(self._context_at_zero + self.load * self._clock, 0.0)
+
+    @property
+    def has_room(self) -> bool:
+        cached = self._cache.used(float(self.load), self.context_tokens)
+        return self.accepts and self.load < self._slots and cached < self._cache.capacity * self.replicas
 
     def start(self, request: Request) -> None:
         group, length, count, context = request
@@ -60,7 +66,10 @@ class Pool:
         tokens = max(self._running[0][0] - self._clock, 0.0)
         busy_replicas = min(self.replicas, self.load)
         context = self._context_at_zero + self.load * (self._clock + tokens / 2)
-        self._token_s = self._speed.step_s(self.load / busy_replicas, context / busy_replicas) * (1 + slowdown)
+        requests, context = self.load / busy_replicas, context / busy_replicas
+        # With more than the cache holds, only one request in so many gets a token in each of the engine's steps.
+        overfill = max(min(self._cache.used(requests, context) / self._cache.capacity, requests), 1.0)
+        self._token_s = overfill * self._speed.step_s(requests / overfill, context / overfill) * (1 + slowdown)
         self._to_end_s = tokens * self._token_s
         return self._to_end_s
 

@@ -6,6 +6,7 @@ from statistics import fmean, median
 import numpy as np
 
 from areal_verl.analysis.history import History, Rollout
+from areal_verl.analysis.plan.kv_cache import KvCache, kv_cache_of
 from areal_verl.analysis.plan.load import replica_loads
 from areal_verl.analysis.plan.speed import ReplicaSpeed, TrainerSpeed, fit_replica, fit_trainer
 from areal_verl.analysis.plan.work import GroupShape, Savings, fit_savings, group_shapes
@@ -43,6 +44,7 @@ class Profile:
     replica_slots: int
     interrupt: bool
     keeps_kv_cache: bool  # On separate replicas, across a swap.
+    kv_cache: KvCache = KvCache()
 
 
 def profile_of(history: History) -> Profile:
@@ -50,7 +52,8 @@ def profile_of(history: History) -> Profile:
     run = steps[-1].run
     moved_at = max((move.moved.time for move in history.moves if move.moved and move.moved.time < run.time), default=0)
     rollouts = [rollout for rollout in history.rollouts if rollout.samples and rollout.admitted > moved_at]
-    loads, shapes = replica_loads(history, run), group_shapes(history, rollouts[-_KEPT_GROUPS:])
+    kv_cache = kv_cache_of(history)
+    loads, shapes = replica_loads(history, run, kv_cache), group_shapes(history, rollouts[-_KEPT_GROUPS:])
     if all(shape.dropped for shape in shapes):
         raise UserError(f"every group that the run in {history.folder} finished was filtered.")
     savings = fit_savings(history, shapes)
@@ -62,16 +65,18 @@ def profile_of(history: History) -> Profile:
         read_tokens = sum(step.trained.computed_tokens or step.trained.total_tokens for step in steps)
         device_s = sum(step.compute_s for step in steps) * run.train_devices / read_tokens
         replica = replace(replica, prefill_token_s=_FORWARD_SHARE * device_s / JobShape.read(run.job).replica_devices)
+    was_full = replica.most_requests >= 0.95 * run.replica_slots or any(load.cache_was_full for load in loads)
     return Profile(
         groups=shapes,
         savings=savings,
         replica=replica,
         trainer=trainer,
-        delays=replace(_delays(history), start_s=_start_s(history, rollouts, replica)),
+        delays=replace(_delays(history), start_s=_start_s(history, rollouts, was_full=was_full)),
         train_devices=run.train_devices,
         replica_slots=run.replica_slots,
         interrupt=run.settings.get("interrupt", True),
         keeps_kv_cache=keeps_kv_cache,
+        kv_cache=kv_cache,
     )
 
 
@@ -103,7 +108,7 @@ def _delays(history: History) -> Delays:
     return Delays(between_steps_s, max(blocked_s, 0.0), publish_s, pause_s, wake_s, sleep_s)
 
 
-def _start_s(history: History, rollouts: list[Rollout], replica: ReplicaSpeed) -> float:
+def _start_s(history: History, rollouts: list[Rollout], *, was_full: bool) -> float:
     versions = {step.trained.step for step in history.steady_steps()}
     swapped_at = {(swap.replica, swap.version): swap.time for own in history.swaps.values() for swap in own}
     delays = [
@@ -114,5 +119,5 @@ def _start_s(history: History, rollouts: list[Rollout], replica: ReplicaSpeed) -
         if (key := (sample.replica, rollout.group.version)) in swapped_at
     ]
     # Where replicas were full, most of these delays are time in the queue, which the simulation adds by itself.
-    unqueued = 0.5 if replica.most_requests < 0.95 * history.run.replica_slots else 0.0
+    unqueued = 0.0 if was_full else 0.5
     return max(float(np.quantile(delays or [0.0], unqueued)), 0.0)

@@ -63,8 +63,10 @@ class Simulation:
         self._now = 0.0
 
         self._queue: deque[Request] = deque()
-        self._separate = Pool(profile.replica, scenario.separate_replicas / self._scale, profile.replica_slots)
-        self._shared = Pool(profile.replica, scenario.shared_replicas / self._scale, profile.replica_slots)
+        self._separate, self._shared = (
+            Pool(profile.replica, replicas / self._scale, profile.replica_slots, profile.kv_cache)
+            for replicas in (scenario.separate_replicas, scenario.shared_replicas)
+        )
         self._pools = [pool for pool in (self._separate, self._shared) if pool.replicas]
         self._separate.accepts, self._shared.pauses = True, 1
         self._offered = 0  # The newest version that has reached the separate replicas.
@@ -146,7 +148,7 @@ class Simulation:
         separate, interrupt = self._separate, self._profile.interrupt
         if self._offered > separate.version and not separate.pauses and (interrupt or not separate.load):
             self._swap()
-        while self._queue and (pools := [pool for pool in self._pools if pool.accepts and pool.load < pool.slots]):
+        while self._queue and (pools := [pool for pool in self._pools if pool.has_room]):
             min(pools, key=lambda pool: pool.load / pool.replicas).start(self._queue.popleft())
         if self._trainer_free and self._may_have_batch:
             self._may_have_batch = False

@@ -80,6 +80,9 @@ def fit_replica(loads: list[Load]) -> ReplicaSpeed:
         return (expected - tokens) / np.sqrt(tokens + tokens.mean())
 
     terms = _fit(errors, np.array([0.5, 0.5, 0.1, 0.1, 0.1, 0.0]), doubtful=[2, 3, 4, 5]) * units
+    if any(load.cache_was_full for load in loads):
+        # Requests that took turns ran at very different speeds, which makes the fit too slow. Their sum is still known.
+        terms[:3] *= sum(load.expected_tokens(terms).sum() for load in loads) / tokens.sum()
     return ReplicaSpeed(*terms.tolist(), most_requests=most_requests)  # type: ignore[misc]
 
 
