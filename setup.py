@@ -36,5 +36,6 @@ setup(
     entry_points={
         "console_scripts": ["areal-verl = areal_verl.cli:main"],
         "verl.plugins": ["areal_verl = areal_verl.plugin"],
+        "vllm.general_plugins": ["areal_verl = areal_verl.compat.vllm_plugin:install"],
     },
 )

@@ -1,15 +1,15 @@
 """verl's agent-loop worker as a class that can be subclassed, with public names for the steps that we reuse."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from types import SimpleNamespace
 from typing import Any
 
 import hydra
-import ray
 import torch
 from verl.experimental.agent_loop import agent_loop
-from verl.protocol import DataProto, deserialize_tensordict, serialize_tensordict
 from verl.trainer.ppo.v1.agent_loop_tq import AgentLoopWorkerTQ
+
+from areal_verl.compat.tokenization import share_tokenization
 
 # verl has only the actor class that Ray made of it.
 _PlainWorker: Any = AgentLoopWorkerTQ.__ray_actor_class__
@@ -22,8 +22,14 @@ class AgentLoopRunner(_PlainWorker):
         super().__init__(*args, **kwargs)
         self.reward_loop_worker_handles: Any
         self.scores_samples = self.reward_loop_worker_handles is not None  # Not with a reward model on shared devices.
+
+    def score_through(self, scorer_of: Callable[[Any], Callable[[Any], Awaitable[dict[str, Any]]]]) -> None:
+        """In place of a call to a reward worker, verl then awaits ``scorer_of(worker)(request)``."""
         if self.scores_samples:
-            self.reward_loop_worker_handles = list(map(_scorer, self.reward_loop_worker_handles))
+            scorers = map(scorer_of, self.reward_loop_worker_handles)
+            self.reward_loop_worker_handles = [
+                SimpleNamespace(compute_score=SimpleNamespace(remote=one)) for one in scorers
+            ]
 
     async def run_agent_loop(self, sampling_params: dict[str, Any], trajectory: dict[str, Any], **fields: Any) -> Any:
         return await super()._run_agent_loop(sampling_params, trajectory, **fields)
@@ -52,21 +58,10 @@ class AgentLoopRunner(_PlainWorker):
         return {"multi_modal_inputs": inputs, "position_ids": positions[0]}
 
 
-def _scorer(worker: Any) -> Any:
-    """Stands in for a reward worker's handle."""
-    compute_score = worker.compute_score.options(enable_task_events=False)  # Ray's head would record each call.
-
-    async def score(data: DataProto) -> dict[str, Any]:
-        # verl's agent loop needs this key, which its own path for a classifying reward model leaves out.
-        return {"reward_extra_info": {}} | await compute_score.remote(data)
-
-    return SimpleNamespace(compute_score=SimpleNamespace(remote=score))
-
-
 def cut_episode_overhead() -> None:
-    """In this process, remove the two costs that are more than half of the CPU time of verl's episode."""
+    """In this process, do not repeat for each episode what is the same for all, or for those of a group."""
+    share_tokenization()
     agent_loop.hydra = SimpleNamespace(utils=SimpleNamespace(instantiate=_instantiate))
-    ray.util.register_serializer(DataProto, serializer=_as_arrays, deserializer=_from_arrays)
 
 
 def _instantiate(config: Any, **arguments: Any) -> Any:
@@ -75,15 +70,6 @@ def _instantiate(config: Any, **arguments: Any) -> Any:
     if all(not name.startswith("_") and isinstance(value, str | int | float) for name, value in options.items()):
         return hydra.utils.get_object(config["_target_"])(**options | arguments)
     return hydra.utils.instantiate(config=config, **arguments)
-
-
-def _as_arrays(data: DataProto) -> tuple[Any, ...]:
-    """A request to a reward worker is a few short rows, for which verl's own way, ``torch.save``, is slow."""
-    return serialize_tensordict(data.batch), data.non_tensor_batch, data.meta_info
-
-
-def _from_arrays(parts: tuple[Any, ...]) -> DataProto:
-    return DataProto(deserialize_tensordict(parts[0]), *parts[1:])
 
 
 def set_prompt_cap(cap: Callable[[list[int], int], list[int]]) -> None:

@@ -86,6 +86,18 @@ class HookedTrainer(trainer_base.PPOTrainer):
         with mock.patch.object(trainer_base, "LLMServerManager", SimpleNamespace(create=create, create_empty=create)):
             yield
 
+    @contextlib.contextmanager
+    def reward_workers_of(self, actor_class: Any) -> Iterator[None]:
+        """In this block, verl's reward workers are of this class. Its manager starts them in its constructor."""
+
+        class Manager(trainer_base.RewardLoopManager):
+            def _init_reward_loop_workers(self) -> None:
+                self.reward_loop_workers_class = actor_class
+                super()._init_reward_loop_workers()
+
+        with mock.patch.object(trainer_base, "RewardLoopManager", Manager):
+            yield
+
     def filter_metric(self) -> str | None:
         return self._resolve_filter_groups_metric()
 

@@ -1,12 +1,15 @@
 """What our server needs from vLLM's ``AsyncLLM`` and cannot get through its public methods. Checked against 0.24."""
 
+import array
 import asyncio
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine.logprobs import LogprobsProcessor
 
 from areal_verl.compat.vllm_stops import ContinuedDetokenizer
 
@@ -41,6 +44,18 @@ def kv_cache_tokens(engine: Any) -> float:
     return tokens * config.parallel_config.data_parallel_size if tokens else math.inf
 
 
+class _SampledLogProbs(LogprobsProcessor):
+    """Keeps four bytes per token, where vLLM would add to six lists."""
+
+    def __init__(self) -> None:
+        super().__init__(**{field.name: None for field in dataclasses.fields(self)})
+        self.sampled = array.array("f")
+
+    def update_from_output(self, output: Any) -> None:
+        if output.new_logprobs is not None:
+            self.sampled.extend(output.new_logprobs.logprobs[:, 0].tolist())
+
+
 class Output:
     """What one request has generated, while it runs and after its end.
 
@@ -59,13 +74,12 @@ class Output:
         """Ids, log-probs and routes."""
         if self.state is None:
             return np.empty(0, np.int32), np.empty(0, np.float32), None
-        ids, flat = self.state.detokenizer.output_token_ids, self.state.logprobs_processor.logprobs
-        assert len(flat.logprobs) == len(flat), "each position has only its sampled token's log-prob"
+        ids, log_probs = self.state.detokenizer.output_token_ids, self.state.logprobs_processor.sampled
         chunks = self.state.routed_experts_chunks
         # With speculative decoding, a repetition across an interruption can end a response amid a step's tokens.
-        unused = len(flat) - len(ids)
+        unused = len(log_probs) - len(ids)
         routes = np.concatenate(chunks)[: -unused or None] if chunks else None
-        return np.fromiter(ids, np.int32, len(ids)), np.fromiter(flat.logprobs, np.float32, len(ids)), routes
+        return np.fromiter(ids, np.int32, len(ids)), np.array(log_probs[: len(ids)], np.float32), routes
 
 
 def follow_requests(engine: Any, output_of: Callable[[str], Output | None]) -> None:
@@ -78,13 +92,14 @@ def follow_requests(engine: Any, output_of: Callable[[str], Output | None]) -> N
             return add_request(request, *args, **kwargs)
         # This is vLLM's own copy, which goes to the engine next. So verl does not see that there are log-probs.
         params = request.sampling_params
-        params.logprobs, params.flat_logprobs = 0, True
+        params.logprobs = 0
         continued = None
         if output.earlier_tokens and (params.stop or params.repetition_detection):
             continued = ContinuedDetokenizer(processor.tokenizer, request, output.earlier_tokens)
         add_request(request, *args, **kwargs)
         output.state = processor.request_states[request.request_id]
         output.state.detokenizer = continued or output.state.detokenizer
+        output.state.logprobs_processor = _SampledLogProbs()
 
     processor.add_request = add_followed_request
 

@@ -18,6 +18,7 @@ from areal_verl.rollout.client import Episode, current_conversation, current_epi
 from areal_verl.rollout.conversation import Conversation
 from areal_verl.rollout.outbox import Outbox
 from areal_verl.rollout.peer import unrecorded
+from areal_verl.rollout.scoring import ScoreClient
 from areal_verl.rollout.stamps import Stamper
 from areal_verl.rollout.validation import run_with_time_limit
 from areal_verl.settings import Settings
@@ -50,6 +51,7 @@ class EpisodeWorker(AgentLoopRunner):
         self._episodes: dict[messages.Attempt, asyncio.Task[None]] = {}
         self._settings = Settings.of(self.config)
         self.llm_client.connect(self._outbox.post, self._outbox.fail, self.tokenizer)
+        self.score_through(lambda worker: ScoreClient(worker).score)
         cut_episode_overhead()
         set_prompt_cap(functools.partial(truncate_prompt, self.config.data.truncation))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import time
 from collections.abc import Coroutine
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import psutil
 import ray
 from vllm.sampling_params import RequestOutputKind
 
-from areal_verl.compat import vllm_engine
+from areal_verl.compat import vllm_engine, vllm_plugin
 from areal_verl.compat.vllm_server import StagedWeightsServer
 from areal_verl.controller import messages
 from areal_verl.rollout.kv_room import KvRoom
@@ -60,6 +61,10 @@ class InterruptibleServer(StagedWeightsServer):
         self._reporting = asyncio.Lock()
         self._closed_at = self._paused_at = 0.0
         self._interrupted = 0
+
+    async def launch_server(self, *args: Any, **kwargs: Any) -> None:
+        os.environ.setdefault(vllm_plugin.BUNDLE_OUTPUTS, "1")
+        await super().launch_server(*args, **kwargs)
 
     async def run_server(self, args: Any) -> None:
         await super().run_server(args)
@@ -245,7 +250,8 @@ class InterruptibleServer(StagedWeightsServer):
         if self.node_rank == 0:
             self._open, self._room.slots = True, None
             paused_s, drained_s = time.monotonic() - self._paused_at, self._paused_at - self._closed_at
-            self._outbox.post(messages.Serving(self._version, paused_s, drained_s, self._interrupted))
+            capacity = int(self._room.capacity) if math.isfinite(self._room.capacity) else None
+            self._outbox.post(messages.Serving(self._version, paused_s, drained_s, self._interrupted, capacity))
 
     async def configure(self, *, interrupt: bool, keep_kv_cache: bool) -> None:
         self.interrupt, self.keep_kv_cache = interrupt, keep_kv_cache

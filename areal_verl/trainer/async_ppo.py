@@ -26,6 +26,7 @@ from areal_verl.controller.groups import Group, SavedGroup
 from areal_verl.errors import RunError, Stopped, describe
 from areal_verl.rollout.client import ControllerClient
 from areal_verl.rollout.fleet_runner import TransferFailed
+from areal_verl.rollout.scoring import ScoringWorker
 from areal_verl.settings import TRAINER_NAME, Settings
 from areal_verl.settings.adaptive import LAUNCH_ID
 from areal_verl.settings.job import Job
@@ -88,7 +89,11 @@ class AsyncPPOTrainer(HookedTrainer):
         from areal_verl.rollout.replicas import launch_shared
 
         launch = functools.partial(launch_shared, self.config) if self._split.shared_replicas else None
-        with explaining_out_of_memory(self._split), self.shared_replicas_from(launch):
+        with (
+            explaining_out_of_memory(self._split),
+            self.shared_replicas_from(launch),
+            self.reward_workers_of(ray.remote(ScoringWorker)),
+        ):
             super().set_up()
 
     def load_data(self) -> None:

@@ -37,7 +37,7 @@ TRAINER = "from areal_verl.compat.trainer import HookedTrainer\nclass Ours(Hooke
         ("getattr(engine, 'checkpoint_mananager', None)", "checkpoint_mananager", True),
         ("self.engine.output_processor", "output_processor", True),
         ("self.engine.logger_manager", "logger_manager", False),
-        ("from vllm.v1.request import Request", "Request", False),
+        ("from vllm.v1.executor import Executor", "Executor", False),
         ("from verl.trainer.ppo.v1 import trainer_base\ntrainer_base.tq = None", "tq", False),
         ("row['__do_sample__']", "__do_sample__", True),
     ],

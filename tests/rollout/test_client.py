@@ -25,6 +25,7 @@ def run_loop(monkeypatch):
 
     def without_verl(worker, config):
         worker.config, worker.llm_client = config, ControllerClient(config=config, load_balancer_handle=None)
+        worker.scores_samples = False
         worker.tokenizer = SimpleNamespace(encode=lambda text, **options: text.split())
 
     monkeypatch.setattr(AgentLoopRunner, "__init__", without_verl)
