@@ -15,8 +15,8 @@ BY_HAND = {
     "separate": [f"{PREFIX}.rollout_devices=1"],
     "lending": [f"{PREFIX}.rollout_devices=1", f"{PREFIX}.lend=true"],
 }
-# In a run of the usual length, no move would pay for its restart. These steps take about four minutes.
-_ADAPTIVE_STEPS = dict.fromkeys(WORKLOADS, 150) | dict.fromkeys(("heavy-update", "filtered", "agent"), 80)
+# In a run of the usual length, no move would pay for its restart. These steps take four to eight minutes.
+_ADAPTIVE_STEPS = dict.fromkeys(WORKLOADS, 150) | {"heavy-update": 80, "filtered": 80, "agent": 45}
 
 
 class OnWorkloads:

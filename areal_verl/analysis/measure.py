@@ -23,7 +23,7 @@ class Measurement(msgspec.Struct):
     step_s: float
     validation_s: float  # In the whole run; no part of the two figures above.
     response_tokens: float
-    untrained_share: float  # Of response tokens: tool replies and masked tokens, which only async_ppo leaves out.
+    untrained_share: float  # Of response tokens: those that overdue=mask took out, which do not count.
     trainer_idle_share: float | None
     rollout_idle_share: float | None
     # verl knows only a sample's newest and oldest version, which bound the mean age of its tokens.
@@ -88,6 +88,12 @@ def response_tokens(step: StepMetrics) -> float:
     return round(1000 * _total([step], "timing_s/gen") / per_token_ms / length) * length
 
 
+def _tokens_in_time(step: StepMetrics) -> float:
+    """Of a step of async_ppo. Tools' replies count, since verl's trainers log no figure without them."""
+    in_time = response_tokens(step) * (1 - _total([step], "async/overdue_share"))
+    return max(in_time, _total([step], "async/trained_tokens"))
+
+
 def measure_run(folder: Path, max_staleness: int, *, allow_short: bool = False) -> Measurement:
     """Measure a finished run of any trainer. All arms of a comparison get the same ``max_staleness``."""
     steps = read_steps(folder)
@@ -103,7 +109,7 @@ def measure_run(folder: Path, max_staleness: int, *, allow_short: bool = False) 
     seconds = measured[-1].time - steps[head - 1].time - _total(measured, "timing_s/testing")
     responses = sum(map(response_tokens, measured))
     if "async/trained_tokens" in measured[0].data:
-        tokens = _total(measured, "async/trained_tokens")
+        tokens = sum(map(_tokens_in_time, measured))
         trainer_idle = _time_weighted(measured, "async/idle_share/trainer")
         rollout_idle = _time_weighted(measured, "async/idle_share/rollout")
         age_low = age_high = _mean(measured, "async/token_age/mean")

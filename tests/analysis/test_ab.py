@@ -188,3 +188,23 @@ def test_an_adaptive_run_is_measured_in_the_placement_in_which_it_ended(tmp_path
     log.close()
     measurement = measure_run(tmp_path, 1)
     assert (measurement.first_step, measurement.tokens_per_s, measurement.short) == (17, 500, False)
+
+
+@pytest.mark.parametrize(
+    ("ours", "tokens_per_s", "untrained_share"),
+    [
+        ({}, 800, 0),
+        ({"async/trained_tokens": 500, "async/overdue_share": 0.0}, 800, 0),
+        ({"async/trained_tokens": 375, "async/overdue_share": 0.25}, 600, 0.25),
+    ],
+    ids=["verl's", "ours", "ours with overdue=mask"],
+)
+def test_tools_replies_count_in_every_arm_and_masked_tokens_in_none(tmp_path, ours, tokens_per_s, untrained_share):
+    """A step takes a second, and has eight responses of 100 tokens. 300 of those are tools'."""
+    data = {"timing_s/step": 1.0, "timing_s/gen": 0.4, "timing_per_token_ms/gen": 0.5, "response_length/mean": 100.0}
+    log = events.LogWriter(tmp_path / events.METRICS_FILE)
+    for step in range(1, 21):
+        log.write(events.StepMetrics(step, float(step), data | ours))
+    log.close()
+    measurement = measure_run(tmp_path, 1)
+    assert (measurement.tokens_per_s, measurement.untrained_share) == pytest.approx((tokens_per_s, untrained_share))

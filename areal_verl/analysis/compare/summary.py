@@ -176,8 +176,8 @@ def _notes(arms: dict[str, ArmSummary]) -> list[str]:
     for name, arm in arms.items():
         if (arm.untrained_share or 0) > 0.01:
             notes.append(
-                f"{name}'s throughput leaves out {arm.untrained_share:.0%} of its response tokens, which are tool "
-                "replies or masked. verl logs no such count, so its arms get credit for all of theirs."
+                f"{name}'s throughput leaves out {arm.untrained_share:.0%} of its response tokens, which were not "
+                "in the loss. verl logs no such count, so its arms get credit for all of theirs."
             )
         for run in arm.runs:
             if run.status == "failed":
