@@ -12,7 +12,7 @@ from areal_verl.settings.job import Job
 logger = logging.getLogger(__name__)
 
 # Attention over borrowed keys needs copies and a mask. Under auto, a pass must save this share of its tokens for that.
-_WORTHWHILE_SHARE = 0.2
+_WORTHWHILE_SHARE = 0.1
 _NEVER = 1.0
 
 
