@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from areal_verl import cli
+from areal_verl import cli, events
 from areal_verl.analysis.history import History
 from areal_verl.analysis.plan.forecast import predict_gains
 from areal_verl.analysis.plan.profile import profile_of
@@ -158,3 +158,16 @@ def test_too_few_devices_and_too_short_a_run_are_refused(measured, tmp_path, cap
     MadeUpRun(steps=2).write(tmp_path)
     assert cli.main(["plan", "--from", str(tmp_path), "--devices", "8"]) == 1
     assert "needs 3 steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_moment_of_overlap_on_shared_devices_is_no_slowdown(tmp_path, seed):
+    class LateSleeps(PlacedRun):
+        """Two processes log a sleep and a step's start, so their times are a little apart."""
+
+        def fall_asleep(self, replica, handed_back):
+            self.log.write(events.Slept(self.now + 1e-6 * self.random.random(), replica, 0.0, handed_back))
+
+    LateSleeps(replicas=0, steps=20, seed=seed).write(tmp_path)
+
+    assert profile_of(History(tmp_path)).replica.slowdown == 0

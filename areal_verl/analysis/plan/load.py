@@ -64,8 +64,9 @@ class Load:
         self.most_requests = min(float(held.max()) / len(replicas), run.replica_slots)
 
         # Whether the trainer's devices are at work beside the separate replicas, which on CPUs slows those.
-        self._contended = self._covered(computing[:, 0], computing[:, 1], 1.0)
+        self._contended = np.zeros_like(held)
         if run.rollout_devices:
+            self._contended += self._covered(computing[:, 0], computing[:, 1], 1.0)
             self._contended += generating > run.replicas - run.shared_replicas
         self._rebuilt = np.zeros_like(held)
         rebuilds = stops[:, 2] > 0

@@ -14,6 +14,7 @@ from areal_verl.analysis.plan.work import GroupShape, Savings
 
 _SIGNIFICANT = 3.0  # Standard errors by which a term must stand out to be believed.
 _NEGLIGIBLE = 1e-4  # Terms are scaled so that 1 explains all of a time.
+_LEAST_EFFECT = 1e-15  # Only there to avoid a division by zero.
 # Of a step's time. Large batches hardly differ in size, so a fit to them can call all of it fixed.
 _MOST_FIXED_SHARE = 0.5
 _LEAST_FITTED_STEPS = 10
@@ -53,7 +54,10 @@ def _least_squares(errors: Callable[[Array], Array], guess: Array, free: NDArray
 
     fit = least_squares(lambda terms: errors(whole(terms)), guess[free], bounds=(0, np.inf), method="dogbox", ftol=1e-5)
     variance = 2 * fit.cost / max(len(fit.fun) - free.sum(), 1)
-    return whole(fit.x), whole(np.sqrt(np.abs(np.diag(np.linalg.pinv(fit.jac.T @ fit.jac))) * variance))
+    # A term on which the errors hardly depend must come out as uncertain. A pseudo-inverse would call it exact.
+    _, effects, directions = np.linalg.svd(fit.jac, full_matrices=False)
+    spread = np.linalg.norm(directions.T / np.maximum(effects, _LEAST_EFFECT), axis=1) * np.sqrt(variance)
+    return whole(fit.x), whole(spread)
 
 
 def _fit(errors: Callable[[Array], Array], guess: Array, doubtful: list[int]) -> Array:
