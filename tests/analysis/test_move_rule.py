@@ -38,14 +38,30 @@ def test_the_run_moves_to_the_best_placement():
     assert (decision.target, decision.gain) == (MOST, 1.5)
 
 
-def test_a_gain_within_the_planners_error_is_no_reason_however_long_the_run():
-    decision = decide({HALF: 1.04}, remaining_s=1e9)
+@pytest.mark.parametrize("rule", [MoveRule(left=[SHARED, MOST]), MoveRule(failed=[MOST])])
+def test_after_one_try_a_gain_within_the_planners_error_is_no_reason_however_long_the_run(rule):
+    decision = decide({HALF: 1.04}, rule, remaining_s=1e9)
     assert decision.target is None and "4 + 4 devices, would give 1.04x" in decision.reason
+
+
+@pytest.mark.parametrize(
+    ("planned", "true", "moves", "end"),
+    [(1.03, 1.3, 1, HALF), (1.03, 0.97, 1, HALF), (1.03, 0.91, 2, SHARED), (0.99, 1.3, 0, SHARED)],
+)
+def test_a_close_call_is_measured_once(planned, true, moves, end):
+    journey = Journey(SHARED)
+    made = sum(travel(journey, {SHARED: 1.0, HALF: true}, {SHARED: 1.0, HALF: planned}) for _ in range(6))
+    assert (made, journey.placement) == (moves, end)
+
+
+def test_a_close_call_is_not_measured_in_a_short_run():
+    decision = decide({HALF: 1.03}, remaining_s=1900)
+    assert decision.target is None and "1.03x its throughput, and save 192 s if that is 8% too low" in decision.reason
 
 
 @pytest.mark.parametrize(("remaining_s", "target"), [(399, None), (401, HALF)])
 def test_a_move_must_save_twice_its_cost(remaining_s, target):
-    assert decide({HALF: 2.0}, remaining_s=remaining_s).target == target
+    assert decide({HALF: 2.0}, MoveRule(left=[SHARED, MOST]), remaining_s=remaining_s).target == target
 
 
 @pytest.mark.parametrize(("gain", "target"), [(1.31, HALF), (1.4, LENDING)])

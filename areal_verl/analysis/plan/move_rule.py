@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from areal_verl.settings import Split
 from areal_verl.settings.choices import describe_placement
 
-# A smaller gain is within the planner's error. A placement that the run has left needs twice as much for each time that
-# it was left, so that noise cannot send the run back and forth.
+# A smaller gain is within the planner's error. A placement needs twice as much for each time that the run has left it
+# after its first move, so that noise cannot send the run back and forth.
 LEAST_GAIN = 0.08
 # Lending needs more of the trainer's memory, so it must beat a placement without it by this factor.
 LENDING_MARGIN = 1.02
@@ -67,14 +67,18 @@ class MoveRule:
         }
         if not gains:
             return Decision("No other placement is open to it.")
-        clear = [split for split in gains if gains[split] >= self._least_gain(split)]
+        # A prediction that is too high is measured and corrected after the move. One that is too low would never be,
+        # so a run that has not tried any move gives the others the benefit of the doubt.
+        benefit = 1.0 if self.left or self.failed else 1 + LEAST_GAIN
+        clear = [split for split in gains if benefit * gains[split] >= self._least_gain(split)]
         best = max(clear or gains, key=lambda split: gains[split] / (LENDING_MARGIN if split.lend else 1))
-        gain, saved_s = gains[best], standing.remaining_s * (1 - 1 / gains[best])
+        gain, saved_s = gains[best], standing.remaining_s * (1 - 1 / (benefit * gains[best]))
         name = describe_placement(best.train_devices, best.rollout_devices, best.lend)
         if not clear:
             return Decision(f"The best other placement, {name}, would give {gain:.2f}x its throughput.")
+        proviso = f" if that is {benefit - 1:.0%} too low" if benefit > 1 else ""
         reason = (
-            f"On {name} it would have {gain:.2f}x its throughput and save {saved_s:,.0f} s. "
+            f"On {name} it would have {gain:.2f}x its throughput, and save {saved_s:,.0f} s{proviso}. "
             f"A move takes {standing.move_cost_s:,.0f} s"
         )
         if saved_s < _PAYBACK * standing.move_cost_s:
@@ -87,7 +91,7 @@ class MoveRule:
             self.corrections.append(Correction(source, target, measured / predicted))
 
     def _least_gain(self, split: Split) -> float:
-        return 1 + LEAST_GAIN * 2 ** self.left.count(split)
+        return 1 + LEAST_GAIN * 2 ** self.left[1:].count(split)
 
     def _correction(self, source: Split, target: Split) -> float:
         """A miss about one split also counts for the others, so that the run does not try each in turn.
