@@ -41,7 +41,8 @@ def test_links_lead_somewhere(page):
         assert target.exists(), file
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-            assert anchor in [heading.replace(" ", "-") for heading in headings], anchor
+            # GitHub drops a heading's punctuation from its anchor.
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], anchor
 
 
 @pytest.mark.parametrize("command", COMMANDS)
