@@ -64,9 +64,25 @@ def test_a_move_must_save_twice_its_cost(remaining_s, target):
     assert decide({HALF: 2.0}, MoveRule(left=[SHARED, MOST]), remaining_s=remaining_s).target == target
 
 
+@pytest.mark.parametrize(("gain", "target"), [(1.2, HALF), (1.27, LENDING), (1.4, LENDING)])
+def test_a_split_lends_unless_that_is_clearly_slower(gain, target):
+    gains = {HALF: 1.3, LENDING: gain}
+    decision = decide(gains)
+    assert (decision.target, decision.gain) == (target, gains[target])
+
+
+def test_a_slower_split_is_not_chosen_because_it_can_lend():
+    assert decide({MOST: 1.3, HALF: 1.27, LENDING: 1.27}).target == MOST
+
+
 @pytest.mark.parametrize(("gain", "target"), [(1.31, HALF), (1.4, LENDING)])
-def test_lending_is_chosen_only_where_it_adds_something(gain, target):
-    assert decide({HALF: 1.3, LENDING: gain}).target == target
+def test_after_lending_has_failed_it_is_chosen_only_where_it_adds_something(gain, target):
+    rule = MoveRule(failed=[Split(1, 2, 3, 2, 1, lend=True)])
+    assert decide({HALF: 1.3, LENDING: gain}, rule).target == target
+
+
+def test_a_run_that_lends_can_move_to_stop_lending():
+    assert decide({HALF: 1.2}, MoveRule(left=[SHARED]), here=LENDING).target == HALF
 
 
 def test_a_placement_that_failed_is_left_and_never_chosen_again():

@@ -1,7 +1,7 @@
 """Whether an adaptive run should move, and where to. It has no clock, file or process."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from areal_verl.settings import Split
 from areal_verl.settings.choices import describe_placement
@@ -9,7 +9,7 @@ from areal_verl.settings.choices import describe_placement
 # A smaller gain is within the planner's error. A placement needs twice as much for each time that the run has left it
 # after its first move, so that noise cannot send the run back and forth.
 LEAST_GAIN = 0.08
-# Lending needs more of the trainer's memory, so it must beat a placement without it by this factor.
+# Lending needs more of the trainer's memory, so it ranks above a placement without it only from this factor on.
 LENDING_MARGIN = 1.02
 # A move must save this many times its cost. The rest is for a wrong prediction, and for the way back after one.
 _PAYBACK = 2.0
@@ -72,6 +72,8 @@ class MoveRule:
         benefit = 1.0 if self.left or self.failed else 1 + LEAST_GAIN
         clear = [split for split in gains if benefit * gains[split] >= self._least_gain(split)]
         best = max(clear or gains, key=lambda split: gains[split] / (LENDING_MARGIN if split.lend else 1))
+        if self._may_as_well_lend(best, {split: gains[split] for split in clear}):
+            best = replace(best, lend=True)
         gain, saved_s = gains[best], standing.remaining_s * (1 - 1 / (benefit * gains[best]))
         name = describe_placement(best.train_devices, best.rollout_devices, best.lend)
         if not clear:
@@ -89,6 +91,16 @@ class MoveRule:
         """``predicted`` is the planner's own gain, without any correction."""
         if predicted > 0 and 0 < measured < math.inf:
             self.corrections.append(Correction(source, target, measured / predicted))
+
+    def _may_as_well_lend(self, split: Split, gains: dict[Split, float]) -> bool:
+        """A run that may lend measures, wait by wait, whether that pays. One that may not would need another move.
+
+        Lending needs more memory, so after it has failed once it is chosen only for its predicted gain.
+        """
+        lending = replace(split, lend=True)
+        if lending not in gains or any(failed.lend for failed in self.failed):
+            return False
+        return gains[lending] * (1 + LEAST_GAIN) >= gains[split]
 
     def _least_gain(self, split: Split) -> float:
         return 1 + LEAST_GAIN * 2 ** self.left[1:].count(split)
