@@ -1,9 +1,11 @@
 import json
 
+import numpy as np
 import pytest
 
 from areal_verl import cli, events
 from areal_verl.analysis.history import History
+from areal_verl.analysis.plan import speed
 from areal_verl.analysis.plan.forecast import predict_gains
 from areal_verl.analysis.plan.profile import profile_of
 from areal_verl.compat.hydra_overlay import compose_job
@@ -183,3 +185,13 @@ def test_the_fit_finds_how_the_trainer_slows_a_replica_up_to_half_its_speed(tmp_
     Contended(lend=lend, mean_length=200, steps=20).write(tmp_path)
 
     assert profile_of(History(tmp_path)).replica.slowdown == pytest.approx(believed, abs=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_term_on_which_the_errors_hardly_depend_is_dropped(seed):
+    times, trace = np.random.default_rng(seed).normal([[1.0], [0.0]], [[0.1], [1e-9]], (2, 200))
+    trace *= np.sign(trace @ (times - times.mean()))  # Chance favours the term, so it does not end at its bound of 0.
+
+    terms = speed._fit(lambda terms: terms[0] + terms[1] * trace - times, np.array([1.0, 1e6]), doubtful=[1])
+
+    assert terms.tolist() == [pytest.approx(times.mean()), 0]
