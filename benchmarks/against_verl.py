@@ -15,8 +15,9 @@ BY_HAND = {
     "separate": [f"{PREFIX}.rollout_devices=1"],
     "lending": [f"{PREFIX}.rollout_devices=1", f"{PREFIX}.lend=true"],
 }
-# In a run of the usual length, no move would pay for its restart. These steps take four to eight minutes.
-_ADAPTIVE_STEPS = dict.fromkeys(WORKLOADS, 150) | {"heavy-update": 80, "filtered": 80, "agent": 45}
+# In a run of the usual length, no move would pay for its restart. These steps take four to eight minutes. Responses
+# change as a run goes on, so short runs only choose the rivals of `adaptive`, which then run for as many steps.
+_LONG_STEPS = dict.fromkeys(WORKLOADS, 150) | {"heavy-update": 80, "filtered": 80, "agent": 45}
 
 
 class OnWorkloads:
@@ -26,37 +27,40 @@ class OnWorkloads:
     def _job(self, workload: str) -> list[str]:
         return WORKLOADS[workload](self._runs.out / "workload")
 
-    def _repeats_of(self, workload: str) -> int:
-        return self._repeats if workload == "long-tail" else 1
-
     def _verl(self, workload: str) -> dict[str, ArmSummary]:
-        """Every mode runs once, and the fastest is repeated."""
-        job = self._job(workload)
-        once = self._runs.compare(workload, ",".join(VERL_MODES), *job)
-        arms = self._runs.compare(workload, _fastest(once), *job, repeats=self._repeats_of(workload))
-        return {mode: arms[mode] for mode in VERL_MODES}
+        return self._runs.compare(workload, ",".join(VERL_MODES), *self._job(workload))
+
+    def _long_job(self, workload: str) -> list[str]:
+        return [*self._job(workload), f"trainer.total_training_steps={_LONG_STEPS[workload]}"]
+
+    def _adaptive_and(self, mode: str, workload: str) -> tuple[ArmSummary, ArmSummary]:
+        job = [*self._long_job(workload), f"{PREFIX}.rollout_devices=adaptive"]
+        repeats = self._repeats if workload == "long-tail" else 1
+        arms = self._runs.compare(f"{workload}-adaptive", f"{mode},{OURS}", *job, repeats=repeats)
+        return arms[OURS], arms[mode]
 
     def _adaptive(self, workload: str) -> ArmSummary:
-        job = [f"{PREFIX}.rollout_devices=adaptive", f"trainer.total_training_steps={_ADAPTIVE_STEPS[workload]}"]
-        return self._runs.ours(f"{workload}-adaptive", *self._job(workload), *job, repeats=self._repeats_of(workload))
+        return self._adaptive_and(_fastest(self._verl(workload)), workload)[0]
 
     def _by_hand(self, workload: str, placement: str) -> ArmSummary:
         return self._runs.ours(f"{workload}-{placement}", *self._job(workload), *BY_HAND[placement])
 
     def workloads(self) -> None:
         def row(workload: str) -> list[str]:
-            verl, ours = self._verl(workload), self._adaptive(workload)
-            ratio = ours.tokens_per_s / verl[_fastest(verl)].tokens_per_s
-            return [workload, *map(speed, verl.values()), speed(ours), f"{ratio:.2f}", *_whole_run(ours)]
+            verl = self._verl(workload)
+            ours, best = self._adaptive_and(_fastest(verl), workload)
+            speeds = [*(verl[mode] for mode in VERL_MODES), best, ours]
+            ratio = ours.tokens_per_s / best.tokens_per_s
+            return [workload, *map(speed, speeds), f"{ratio:.2f}", *_whole_run(ours), f"{best.runs[0].whole_s:.0f}"]
 
-        head = ["Workload", *VERL_MODES, "adaptive", "Ours over the best", "Whole time, s", "Of which measured, s"]
-        table(head, map(row, self._workloads))
+        head = ["Workload", *VERL_MODES, "The best, in a long run", "adaptive", "Ours over it"]
+        table([*head, "Our whole time, s", "Of which measured, s", "verl's whole time, s"], map(row, self._workloads))
 
     def waits(self) -> None:
         """verl's best mode with its polls and sleeps cut short, as if steps were as long as on GPUs."""
 
         def row(workload: str) -> list[str]:
-            mode, job = _fastest(self._verl(workload)), self._job(workload)
+            mode, job = _fastest(self._verl(workload)), self._long_job(workload)
             eager = self._runs.compare(f"{workload}-waits", mode, *job, loading="short_waits")[mode]
             return [workload, mode, speed(eager), f"{self._adaptive(workload).tokens_per_s / eager.tokens_per_s:.2f}"]
 
@@ -64,10 +68,11 @@ class OnWorkloads:
 
     def placements(self) -> None:
         def row(workload: str) -> list[str]:
-            arms = [*(self._by_hand(workload, placement) for placement in BY_HAND), self._adaptive(workload)]
-            return [workload, *map(speed, arms)]
+            short = {placement: self._by_hand(workload, placement) for placement in BY_HAND}
+            best = self._runs.ours(f"{workload}-by-hand", *self._long_job(workload), *BY_HAND[_fastest(short)])
+            return [workload, *map(speed, [*short.values(), best, self._adaptive(workload)])]
 
-        table(["Workload", *BY_HAND, "adaptive"], map(row, self._workloads))
+        table(["Workload", *BY_HAND, "The best, in a long run", "adaptive"], map(row, self._workloads))
 
     def shared(self) -> None:
         """Work on which a fixed split leaves devices idle, against verl's mode that shares them."""
