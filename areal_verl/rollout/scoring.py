@@ -80,14 +80,24 @@ class ScoreClient:
         self._next_call: asyncio.Task[list[Any]] | None = None
 
     async def score(self, data: DataProto) -> Score:
-        self._gathered.append(_ScoreInput.of(data))
+        self._gathered.append(request := _ScoreInput.of(data))
         place = len(self._gathered) - 1
-        self._next_call = self._next_call or asyncio.create_task(self._call())
-        outcome = (await asyncio.shield(self._next_call))[place]
+        self._next_call = self._next_call or asyncio.create_task(self._call_when_gathered())
+        outcomes = await asyncio.shield(self._next_call)
+        if outcomes is None:
+            outcomes, place = await asyncio.shield(self._call([request])), 0
+        outcome = outcomes[place]
         return outcome if isinstance(outcome, dict) else await outcome
 
-    async def _call(self) -> list[Any]:
+    async def _call_when_gathered(self) -> list[Any] | None:
+        """None if the call failed. One request that cannot be pickled does that, so each must then be sent alone."""
         await asyncio.sleep(_GATHER_S)
         requests, self._gathered, self._next_call = self._gathered, [], None
+        try:
+            return await self._call(requests)
+        except Exception:
+            return None
+
+    async def _call(self, requests: list[_ScoreInput]) -> list[Any]:
         outcomes = await self._worker.score_all.remote(requests)
         return [self._worker.fetch.remote(one) if isinstance(one, int) else one for one in outcomes]

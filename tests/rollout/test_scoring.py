@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,3 +81,15 @@ def test_a_cancelled_episode_takes_no_other_score_with_it_and_leaves_nothing_in_
 
     asyncio.run(run())
     assert service.calls == ["score_all", "fetch"] and not service.worker._unfetched
+
+
+def test_a_request_that_cannot_be_pickled_fails_alone(service):
+    requests = [request(number) for number in range(3)]
+    requests[1].meta_info["lock"] = threading.Lock()
+
+    async def run():
+        return await asyncio.gather(*map(service.score, requests), return_exceptions=True)
+
+    first, error, last = asyncio.run(run())
+    assert (first["reward_score"], last["reward_score"]) == (0, 2)
+    assert isinstance(error, TypeError) and "cannot pickle '_thread.lock'" in str(error)
