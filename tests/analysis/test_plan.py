@@ -175,8 +175,8 @@ def test_a_moment_of_overlap_on_shared_devices_is_no_slowdown(tmp_path, seed):
     assert profile_of(History(tmp_path)).replica.slowdown == 0
 
 
-@pytest.mark.parametrize(("lend", "true", "believed"), [(False, 0.5, 0.5), (True, 4.0, 1.0)])
-def test_the_fit_finds_how_the_trainer_slows_a_replica_up_to_half_its_speed(tmp_path, lend, true, believed):
+@pytest.mark.parametrize(("lend", "true", "believed"), [(False, 0.5, 0.5), (True, 4.0, 0.0)])
+def test_the_fit_finds_how_the_trainer_slows_a_replica_if_that_also_works_alone(tmp_path, lend, true, believed):
     class Contended(PlacedRun):
         def after(self, seconds, action, *arguments):
             slowed = action == self.decode and (self.training or self.awake)

@@ -15,6 +15,9 @@ Array = NDArray[np.float64]
 
 _FITTED_SAMPLES = 20_000
 _FULL_SHARE = 0.1  # Of the time. A KV cache that was full for less does not disturb the fit.
+# A slowdown is fitted only if requests spent this share of their time with the trainer's devices at work, and as much
+# without. Under lending, replicas work alone only for moments, and a fit to those can find them many times as fast.
+_LEAST_STATE_SHARE = 0.15
 
 
 class _Request(NamedTuple):
@@ -64,10 +67,11 @@ class Load:
         self.most_requests = min(float(held.max()) / len(replicas), run.replica_slots)
 
         # Whether the trainer's devices are at work beside the separate replicas, which on CPUs slows those.
-        self._contended = np.zeros_like(held)
-        if run.rollout_devices:
-            self._contended += self._covered(computing[:, 0], computing[:, 1], 1.0)
-            self._contended += generating > run.replicas - run.shared_replicas
+        lent = (generating > run.replicas - run.shared_replicas) & (run.rollout_devices > 0)
+        self._contended = lent | (self._covered(computing[:, 0], computing[:, 1], 1.0) > 0.5)
+        contended_share = np.average(self._contended, weights=self.running_s * held + 1e-12)
+        if not _LEAST_STATE_SHARE <= contended_share <= 1 - _LEAST_STATE_SHARE:
+            self._contended[:] = False
         self._rebuilt = np.zeros_like(held)
         rebuilds = stops[:, 2] > 0
         before, after = (

@@ -18,9 +18,6 @@ _LEAST_EFFECT = 1e-15  # Only there to avoid a division by zero.
 # Of a step's time. Large batches hardly differ in size, so a fit to them can call all of it fixed.
 _MOST_FIXED_SHARE = 0.5
 _LEAST_FITTED_STEPS = 10
-# Two that share something get half of it each. Under lending a replica works alone only for moments, and a fit to those
-# can find it many times as fast.
-_MOST_SLOWDOWN = 1.0
 
 
 @dataclass(frozen=True)
@@ -86,12 +83,7 @@ def fit_replica(loads: list[Load]) -> ReplicaSpeed:
         expected = np.concatenate([load.expected_tokens(terms * units) for load in loads])
         return (expected - tokens) / np.sqrt(tokens + tokens.mean())
 
-    guess = np.array([0.5, 0.5, 0.1, 0.1, 0.1, 0.0])
-    terms = _fit(errors, guess, doubtful=[2, 3, 4, 5])
-    if terms[-1] > _MOST_SLOWDOWN:
-        others = _fit(lambda others: errors(np.append(others, _MOST_SLOWDOWN)), guess[:-1], doubtful=[2, 3, 4])
-        terms = np.append(others, _MOST_SLOWDOWN)
-    terms *= units
+    terms = units * _fit(errors, np.array([0.5, 0.5, 0.1, 0.1, 0.1, 0.0]), doubtful=[2, 3, 4, 5])
     if any(load.cache_was_full for load in loads):
         # Requests that took turns ran at very different speeds, which makes the fit too slow. Their sum is still known.
         terms[:3] *= sum(load.expected_tokens(terms).sum() for load in loads) / tokens.sum()
