@@ -81,8 +81,12 @@ def test_after_lending_has_failed_it_is_chosen_only_where_it_adds_something(gain
     assert decide({HALF: 1.3, LENDING: gain}, rule).target == target
 
 
-def test_a_run_that_lends_can_move_to_stop_lending():
-    assert decide({HALF: 1.2}, MoveRule(left=[SHARED]), here=LENDING).target == HALF
+@pytest.mark.parametrize(
+    ("here", "gains", "target"),
+    [(LENDING, {HALF: 1.2}, None), (LENDING, {HALF: 1.3, MOST: 1.2}, MOST), (HALF, {LENDING: 1.2}, LENDING)],
+)
+def test_a_run_moves_to_begin_lending_but_not_to_stop_it(here, gains, target):
+    assert decide(gains, MoveRule(left=[SHARED]), here=here).target == target
 
 
 def test_a_placement_that_failed_is_left_and_never_chosen_again():
@@ -102,6 +106,17 @@ def test_a_move_that_measures_worse_is_undone_and_its_like_are_not_tried():
     journey, true, planned = Journey(SHARED), {SHARED: 1.0, HALF: 0.8, MOST: 0.7}, {SHARED: 1.0, HALF: 1.3, MOST: 1.2}
     assert [travel(journey, true, planned) for _ in range(5)] == [True, True, False, False, False]
     assert journey.placement == SHARED
+
+
+def test_a_move_that_measures_better_raises_no_other_prediction():
+    rule = MoveRule(left=[SHARED, HALF])
+    rule.learn(SHARED, HALF, predicted=1.0, measured=1.1)
+    assert decide({MOST: 1.0}, rule).target is None
+
+
+@pytest.mark.parametrize(("gain", "target"), [(1.1, None), (1.2, HALF)])
+def test_a_split_that_was_left_needs_a_larger_gain_with_lending_or_without(gain, target):
+    assert decide({HALF: gain}, MoveRule(left=[SHARED, LENDING]), here=MOST).target == target
 
 
 def test_a_move_that_measures_worse_stands_if_the_way_back_costs_more():

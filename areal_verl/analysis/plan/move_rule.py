@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from areal_verl.settings import Split
 from areal_verl.settings.choices import describe_placement
 
-# A smaller gain is within the planner's error. A placement needs twice as much for each time that the run has left it
-# after its first move, so that noise cannot send the run back and forth.
+# A smaller gain is within the planner's error. A split needs twice as much for each time that the run has left it after
+# its first move, with or without lending, so that noise cannot send the run back and forth.
 LEAST_GAIN = 0.08
 # Lending needs more of the trainer's memory, so it ranks above a placement without it only from this factor on.
 LENDING_MARGIN = 1.02
@@ -60,10 +60,12 @@ class MoveRule:
     def decide(self, standing: Standing, predicted_gains: dict[Split, float]) -> Decision:
         if len(self.failed) >= _MOST_FAILURES:
             return Decision(f"{len(self.failed)} placements have failed to start, so it tries no more.")
+        # A run that may lend stops by itself where that does not pay, so it needs no move to the same split without.
+        closed = [*self.failed, standing.placement, replace(standing.placement, lend=False)]
         gains = {
             split: gain * self._correction(standing.placement, split)
             for split, gain in predicted_gains.items()
-            if split not in self.failed and split != standing.placement
+            if split not in closed
         }
         if not gains:
             return Decision("No other placement is open to it.")
@@ -103,14 +105,15 @@ class MoveRule:
         return gains[lending] * (1 + LEAST_GAIN) >= gains[split]
 
     def _least_gain(self, split: Split) -> float:
-        return 1 + LEAST_GAIN * 2 ** self.left[1:].count(split)
+        times_left = sum(replace(left, lend=split.lend) == split for left in self.left[1:])
+        return 1 + LEAST_GAIN * 2**times_left
 
     def _correction(self, source: Split, target: Split) -> float:
-        """A miss about one split also counts for the others, so that the run does not try each in turn.
+        """A prediction that was too high for one split lowers the others, so that the run does not try each in turn.
 
         That holds only across the border of the shared placement, where the planner has to infer the most.
         """
         known = [correction for correction in self.corrections if correction.source == source]
-        exact = [correction for correction in known if correction.target == target]
-        fitting = exact or (known if source.placement == "shared" else [])
-        return fitting[-1].factor if fitting else 1.0
+        if exact := [correction for correction in known if correction.target == target]:
+            return exact[-1].factor
+        return min(known[-1].factor, 1.0) if known and source.placement == "shared" else 1.0
