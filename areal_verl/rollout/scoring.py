@@ -77,7 +77,7 @@ class ScoreClient:
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._gathered: list[_ScoreInput] = []
-        self._next_call: asyncio.Task[list[Any]] | None = None
+        self._next_call: asyncio.Task[list[Any] | None] | None = None
 
     async def score(self, data: DataProto) -> Score:
         self._gathered.append(request := _ScoreInput.of(data))
