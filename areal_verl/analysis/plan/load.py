@@ -67,8 +67,8 @@ class Load:
         self.most_requests = min(float(held.max()) / len(replicas), run.replica_slots)
 
         # Whether the trainer's devices are at work beside the separate replicas, which on CPUs slows those.
-        lent = (generating > run.replicas - run.shared_replicas) & (run.rollout_devices > 0)
-        self._contended = lent | (self._covered(computing[:, 0], computing[:, 1], 1.0) > 0.5)
+        shared_awake = generating > run.replicas - run.shared_replicas
+        self._contended = shared_awake | (self._covered(computing[:, 0], computing[:, 1], 1.0) > 0.5)
         contended_share = np.average(self._contended, weights=self.running_s * held + 1e-12)
         if not _LEAST_STATE_SHARE <= contended_share <= 1 - _LEAST_STATE_SHARE:
             self._contended[:] = False

@@ -72,9 +72,9 @@ class MoveRule:
         # A prediction that is too high is measured and corrected after the move. One that is too low would never be,
         # so a run that has not tried any move gives the others the benefit of the doubt.
         benefit = 1.0 if self.left or self.failed else 1 + LEAST_GAIN
-        clear = [split for split in gains if benefit * gains[split] >= self._least_gain(split)]
+        clear = {split: gain for split, gain in gains.items() if benefit * gain >= self._least_gain(split)}
         best = max(clear or gains, key=lambda split: gains[split] / (LENDING_MARGIN if split.lend else 1))
-        if self._may_as_well_lend(best, {split: gains[split] for split in clear}):
+        if self._may_as_well_lend(best, clear):
             best = replace(best, lend=True)
         gain, saved_s = gains[best], standing.remaining_s * (1 - 1 / (benefit * gains[best]))
         name = describe_placement(best.train_devices, best.rollout_devices, best.lend)

@@ -83,7 +83,7 @@ def fit_replica(loads: list[Load]) -> ReplicaSpeed:
         expected = np.concatenate([load.expected_tokens(terms * units) for load in loads])
         return (expected - tokens) / np.sqrt(tokens + tokens.mean())
 
-    terms = units * _fit(errors, np.array([0.5, 0.5, 0.1, 0.1, 0.1, 0.0]), doubtful=[2, 3, 4, 5])
+    terms = _fit(errors, np.array([0.5, 0.5, 0.1, 0.1, 0.1, 0.0]), doubtful=[2, 3, 4, 5]) * units
     if any(load.cache_was_full for load in loads):
         # Requests that took turns ran at very different speeds, which makes the fit too slow. Their sum is still known.
         terms[:3] *= sum(load.expected_tokens(terms).sum() for load in loads) / tokens.sum()
