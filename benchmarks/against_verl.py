@@ -33,14 +33,15 @@ class OnWorkloads:
     def _long_job(self, workload: str) -> list[str]:
         return [*self._job(workload), f"trainer.total_training_steps={_LONG_STEPS[workload]}"]
 
-    def _adaptive_and(self, mode: str, workload: str) -> tuple[ArmSummary, ArmSummary]:
+    def _adaptive_and_best_verl(self, workload: str) -> tuple[ArmSummary, ArmSummary]:
+        mode = _fastest(self._verl(workload))
         job = [*self._long_job(workload), f"{PREFIX}.rollout_devices=adaptive"]
         repeats = self._repeats if workload == "long-tail" else 1
         arms = self._runs.compare(f"{workload}-adaptive", f"{mode},{OURS}", *job, repeats=repeats)
         return arms[OURS], arms[mode]
 
     def _adaptive(self, workload: str) -> ArmSummary:
-        return self._adaptive_and(_fastest(self._verl(workload)), workload)[0]
+        return self._adaptive_and_best_verl(workload)[0]
 
     def _by_hand(self, workload: str, placement: str) -> ArmSummary:
         return self._runs.ours(f"{workload}-{placement}", *self._job(workload), *BY_HAND[placement])
@@ -48,9 +49,9 @@ class OnWorkloads:
     def workloads(self) -> None:
         def row(workload: str) -> list[str]:
             verl = self._verl(workload)
-            ours, best = self._adaptive_and(_fastest(verl), workload)
+            ours, best = self._adaptive_and_best_verl(workload)
             speeds = [*(verl[mode] for mode in VERL_MODES), best, ours]
-            ratio = ours.tokens_per_s / best.tokens_per_s
+            ratio = ours.ratio_to_best_verl
             return [workload, *map(speed, speeds), f"{ratio:.2f}", *_whole_run(ours), f"{best.runs[0].whole_s:.0f}"]
 
         head = ["Workload", *VERL_MODES, "The best, in a long run", "adaptive", "Ours over it"]
