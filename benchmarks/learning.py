@@ -10,6 +10,7 @@ Finished runs in --out are reused, and the tables are printed again after each s
 
 import argparse
 import dataclasses
+import math
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -79,7 +80,7 @@ def longer(steps: int) -> int:
 
     The learning rate is constant, so the further steps do not change the score at the common step.
     """
-    return steps * 7 // 6
+    return math.ceil(steps * 7 / 6)
 
 
 def toy(options: argparse.Namespace) -> Iterator[Entry]:
