@@ -134,7 +134,8 @@ def until(curves: BySeed, step: int) -> BySeed:
     def cut(curve: ScoreCurve) -> ScoreCurve:
         if step not in curve.steps:
             sys.exit(f"There is no validation at step {step}. Choose --steps that trainer.test_freq divides.")
-        return ScoreCurve(*(values[: curve.steps.index(step) + 1] for values in msgspec.structs.astuple(curve)))
+        end = curve.steps.index(step) + 1
+        return ScoreCurve(curve.steps[:end], curve.scores[:end], curve.seconds[:end], curve.training_seconds[:end])
 
     return {seed: cut(curve) for seed, curve in curves.items()}
 
