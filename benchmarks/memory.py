@@ -162,6 +162,8 @@ def _samples(count: int, **options: Any) -> Any:
     ones = np.ones(count * response, np.float32)
     shard = Shard(
         input_ids=np.random.default_rng(0).integers(100, size=count * kernels.SAMPLE_TOKENS),
+        set_sizes=None,
+        borrowed=np.zeros(count, np.int64),
         prompt_lengths=np.full(count, PROMPT_TOKENS),
         response_lengths=np.full(count, response),
         per_token={"response_mask": ones.astype(np.int64), "advantages": ones, "old_log_probs": -9 * ones},

@@ -90,22 +90,26 @@ def admissions(folder: Path, rows: Rows, batch_groups: int, steps: int, step_s: 
 
 
 class DecodingServer(ScriptedServer):
+    @property
+    def _held(self) -> list[int]:
+        return list(self._tickets._tickets)
+
     async def _give_each(self, tokens: int) -> None:
         while len(self.engine.output_processor.request_states) < RESPONSES:
             await asyncio.sleep(0.01)
-        for ticket in self._tickets:
+        for ticket in self._held:
             self.engine.sample(ticket, range(1000, 1000 + tokens))
 
     async def decode(self) -> None:
         """Gives each request its tokens, and then one more in every step."""
         await self._give_each(1)
-        await self._abort(list(self._tickets))  # So the controller too has a part of each response, and must join them.
+        await self._tickets.hand_back_all()  # So the controller too has a part of each response, and must join them.
         await self._give_each(TOKENS)
 
         async def go_on() -> None:
             while True:
                 await asyncio.sleep(DECODE_STEP_S)
-                for ticket in self._tickets:
+                for ticket in self._held:
                     self.engine.sample(ticket, [7])
 
         self._meter = StallMeter()
